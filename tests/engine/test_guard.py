@@ -3,12 +3,14 @@
 import functools
 
 import pytest
+import tiny
 import torch
 from sklearn.datasets import load_digits
 
 import acclimate
 from acclimate.demo import WEIGHTS
 from acclimate.demo.digits import HELD_OUT
+from acclimate.engine.guard import Guard
 
 BATCH = 64
 
@@ -83,3 +85,26 @@ def test_drift_is_the_shift_of_the_first_layers_input_in_source_deviations():
     adapter = acclimate.adapt(torch.nn.Sequential(norm, torch.nn.AdaptiveAvgPool2d(1)), "bn", precision="float32")
     adapter(images + 2 * norm.running_var[0].sqrt())
     assert adapter.status()["drift"] == pytest.approx(2, abs=1e-3)
+
+
+@pytest.mark.parametrize("batch_size", [8, 64])
+@pytest.mark.parametrize(("rollbacks", "audited"), [(0, [0, 4, 20]), (1, [0, 2, 6, 14])])
+def test_pauses_count_by_64_images_and_grow_more_slowly_after_a_collapse(monkeypatch, batch_size, rollbacks, audited):
+    adapter, audit, groups = acclimate.adapt(tiny.model("gn"), "tent", lr=0.0), Guard._audit, []
+    adapter._progress.guard.rollbacks = rollbacks
+    monkeypatch.setattr(Guard, "_audit", lambda *call: groups.append(adapter.status()["images"] // 64) or audit(*call))
+    for batch in tiny.images(64).repeat(22, 1, 1, 1).split(batch_size):
+        adapter(batch)
+    assert groups == [group for group in audited for _ in range(64 // batch_size)]
+
+
+@pytest.mark.parametrize(("method", "passes"), [("lame", 1), ("neo", 1), ("t3a", 1), ("dua", 3)])
+def test_an_audit_does_not_repeat_a_frozen_pass_that_the_method_made(method, passes):
+    net, finished = tiny.model("bn"), []
+    net[-1].register_forward_hook(lambda *_: finished.append(1))
+    adapter = acclimate.adapt(net, method)
+    adapter.predict(tiny.images())
+    finished.clear()
+    adapter(tiny.images())
+    assert adapter.status()["drift"] is not None, "the batch was audited"
+    assert len(finished) == passes

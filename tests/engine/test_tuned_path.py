@@ -13,16 +13,16 @@ from torch import nn
 
 import acclimate
 from acclimate.engine import kernels
-from acclimate.engine.guard import Guard
-from acclimate.engine.kernels import allocation, convolution, winograd
+from acclimate.engine.kernels import allocation, choice, convolution, winograd
 from acclimate.engine.network import Network
 from acclimate.engine.norms import BATCH, moments
 
 
 @pytest.fixture
 def at_any_size(monkeypatch):
-    for limit in ("SMALLEST_PASS", "SMALLEST_TENSOR", "LARGE_PASS"):
-        monkeypatch.setattr(kernels, limit, 1)
+    monkeypatch.setattr(choice, "SMALLEST_PASS", 1)
+    monkeypatch.setattr(choice, "LARGE_PASS", 1)
+    monkeypatch.setattr(kernels, "SMALLEST_TENSOR", 1)
     monkeypatch.setattr(convolution, "SMALLEST_INPUT", 1)
     monkeypatch.setattr(allocation, "SMALLEST_BYTES", 1)
 
@@ -80,27 +80,28 @@ def test_winograd_is_a_convolution_at_any_size(count, before, after, height, wid
 )
 def test_convolution_has_the_right_derivatives(at_any_size, kernel, options, order):
     operands = noise(3, 4, 9, 8), noise(*kernel), noise(6)
-    assert_matches(lambda *tensors: F.conv2d(*tensors, **options), operands, 1e-5, order=order)
+    assert_matches(lambda *tensors: F.conv2d(*tensors, **options), operands, 1e-5, order=order, lean=True)
 
 
 @pytest.mark.parametrize("order", [1, 2])
 @pytest.mark.parametrize("side", [1, 3])
 def test_a_wide_convolution_may_be_changed_in_place(at_any_size, side, order):
-    operands = noise(8, 64, 15, 16), noise(72, 64, side, side) / 24
-    assert_matches(lambda x, kernel: F.conv2d(x, kernel, padding=side // 2).mul_(2), operands, 1e-4, order=order)
+    operands = noise(8, 128, 15, 16), noise(136, 128, side, side) / 32
+    assert_matches(lambda x, w: F.conv2d(x, w, padding=side // 2).mul_(2), operands, 1e-4, order=order, lean=True)
 
 
 def test_a_wide_convolution_keeps_the_layout_of_its_input(at_any_size):
-    with kernels.TunedKernels(lean=False):
-        output = F.conv2d(noise(8, 64, 16, 16).contiguous(), noise(64, 64, 3, 3).contiguous(), padding=1)
+    with kernels.TunedKernels(lean=True):
+        output = F.conv2d(noise(8, 128, 16, 16).contiguous(), noise(128, 128, 3, 3).contiguous(), padding=1)
     assert output.is_contiguous()
 
 
 @pytest.mark.parametrize(
     ("dtype", "order", "tolerance"), [(torch.float32, 1, 1e-5), (torch.float32, 2, 1e-4), (torch.bfloat16, 1, 0.02)]
 )
-def test_group_norm_has_the_right_derivatives(at_any_size, dtype, order, tolerance):
-    operands = (2 * noise(3, 12, 5, 6) + 1).to(dtype), noise(12), noise(12, seed=1)
+@pytest.mark.parametrize("side", [5, 32])
+def test_group_norm_has_the_right_derivatives(at_any_size, side, dtype, order, tolerance):
+    operands = (2 * noise(3, 12, side, side + 1) + 1).to(dtype), noise(12), noise(12, seed=1)
     assert_matches(lambda x, *affine: F.group_norm(x, 4, *affine), operands, tolerance, order=order)
 
 
@@ -215,14 +216,14 @@ def test_batch_norm_written_into_our_memory_has_the_right_gradients(at_any_size,
     assert max(map(gap, ours, derivatives(norm, operands, tuned=False))) < tolerance
 
 
-def test_small_batches_are_audited_no_more_than_large_ones(monkeypatch):
-    def audited_images(batch_size):
-        sizes = []
-        monkeypatch.setattr(Guard, "_audit", lambda *call: sizes.append(len(call[2])) or audit(*call))
-        adapter = acclimate.adapt(tiny.model("gn"), "tent", lr=0.0)
-        for batch in tiny.images(64).repeat(12, 1, 1, 1).split(batch_size):
-            adapter(batch)
-        return sum(sizes)
+class ViewAsRows(nn.Module):
+    def forward(self, x):
+        return x.view(len(x), -1).view_as(x)
 
-    audit = Guard._audit
-    assert audited_images(8) == audited_images(64) == 3 * 64  # With pauses of 1, 3 and 7 times 64 images.
+
+def test_a_model_that_cannot_run_in_channels_last_is_found_out_before_its_first_large_batch(monkeypatch):
+    model = tiny.model("gn").insert(3, ViewAsRows())
+    adapter = acclimate.adapt(model, "source")
+    small = adapter(tiny.images())
+    monkeypatch.setattr(choice, "SMALLEST_PASS", 1)
+    assert gap(adapter(tiny.images()), small) < 0.05

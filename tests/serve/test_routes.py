@@ -111,7 +111,7 @@ def test_metrics_count_what_happened(serving, batches, monkeypatch):
         drift = status(client, "a")["drift"]
         assert metrics(client)["acclimate_drift_sum"] == metrics(client)["acclimate_highest_drift"] == drift > 0
         with monkeypatch.context() as patch:
-            patch.setattr(Guard, "_audit", lambda guard, method, _, logits, __: guard._roll_back(method) or logits)
+            patch.setattr(Guard, "_audit", lambda guard, method, _, logits, *__: guard._roll_back(method) or logits)
             post(client, "a", batches[1])
         post(client, "b", [b"junk"])
         found = metrics(client)

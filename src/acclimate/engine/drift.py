@@ -1,6 +1,6 @@
 """How far the input has moved from the source, read off the first BatchNorm layer's stored statistics."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor
 
@@ -8,18 +8,24 @@ from acclimate.engine.network import Network, Tap
 from acclimate.engine.norms import moments
 
 
-def measuring_drift(network: Network, found: list[float]) -> dict[str, Tap]:
-    """A tap that appends the root mean square gap in mean and in deviation, in source deviations, to `found`."""
+class _Reached(Exception):
+    """Ends the pass at the layer, and carries its input."""
+
+
+def measure_drift(network: Network, images: Tensor) -> float | None:
+    """The root mean square gap in mean and in deviation, in source deviations. Later layers are not run."""
     layers = (network.norms.get(name) for name in network.call_order)
     first = next((layer for layer in layers if layer is not None and layer.stored is not None), None)
     if first is None or first.stored is None:
-        return {}
-    source_mean, source_variance = first.stored
+        return None
 
-    def tap(forward: Tap, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        mean, variance = moments(x)
+    def stop(forward: Tap, x: Tensor, *args: Any, **kwargs: Any) -> NoReturn:
+        raise _Reached(x)
+
+    try:
+        network(images, taps={first.name: stop})
+    except _Reached as reached:
+        (mean, variance), (source_mean, source_variance) = moments(*reached.args), first.stored
         gap = (mean - source_mean).square() + (variance.sqrt() - source_variance.sqrt()).square()
-        found.append((gap.sum() / source_variance.sum()).sqrt().item())
-        return forward(x, *args, **kwargs)
-
-    return {first.name: tap}
+        return (gap.sum() / source_variance.sum()).sqrt().item()
+    return None

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from acclimate.engine.drift import measuring_drift
+from acclimate.engine.drift import measure_drift
 from acclimate.engine.network import Network
 from acclimate.engine.norms import BATCH, NormMode
 from acclimate.engine.state import Snapshot, State, Stateful
@@ -19,7 +19,7 @@ WINDOW = 256
 ENOUGH = 64
 """The fewest audited images that can clear a method."""
 LONGEST_PAUSE = 64
-"""Unaudited images for each audited one. Pauses double up to this while audits pass."""
+"""Unaudited images for each audited one. Pauses grow up to this while audits pass."""
 DOUBT, COLLAPSE = 1.0, 2.0
 """Standard errors of movement towards popular classes, at which the guard overrules and at which it rolls back."""
 SCATTER = 0.1
@@ -59,7 +59,8 @@ class Guard(Stateful):
 
     def step(self, method: Guarded, images: Tensor) -> Tensor:
         before = method.snapshot()
-        logits = method.step(images).detach()
+        with method.network.watching(images) as frozen:
+            logits = method.step(images).detach()
         if not logits.isfinite().all():
             self._roll_back(method)
             with torch.no_grad():
@@ -72,7 +73,7 @@ class Guard(Stateful):
             self.wait = self.wait - len(images)
             return logits
         with torch.no_grad():
-            return self._audit(method, images, logits, before)
+            return self._audit(method, images, logits, before, frozen[0] if frozen else None)
 
     def predict(self, method: Guarded, images: Tensor) -> Tensor:
         return method.network(images).logits if self.overruling else method.predict(images)
@@ -80,18 +81,22 @@ class Guard(Stateful):
     def status(self) -> dict[str, Any]:
         return {"rollbacks": self.rollbacks, "overruled": self.overruled, "drift": self.drift}
 
-    def _audit(self, method: Guarded, images: Tensor, logits: Tensor, before: Snapshot) -> Tensor:
+    def _audit(
+        self, method: Guarded, images: Tensor, logits: Tensor, before: Snapshot, frozen: Tensor | None
+    ) -> Tensor:
+        """`frozen` are the frozen model's logits, where the method has already worked them out."""
+        stride = max(1, len(images) // ENOUGH)
+        self.drift = measure_drift(method.network, images[::stride])
         if method.norm is BATCH and method.network.has_batch_norm:
             reference = method.network(images, norm=BATCH).logits if before["updates"] > 0 else logits
             # Here the frozen model only gives a mean confidence, and a sample shows when that is far from the limit.
-            stride = max(1, len(images) // ENOUGH)
-            frozen = self._frozen_logits(method.network, images[::stride])
+            frozen = method.network(images[::stride]).logits
             lost = _confidence_lost(frozen, reference[::stride]).repeat_interleave(stride)[: len(images)]
             if stride > 1 and lost.mean() > SCATTER / 2:
                 frozen = method.network(images).logits
                 lost = _confidence_lost(frozen, reference)
         else:
-            frozen = reference = self._frozen_logits(method.network, images)
+            frozen = reference = method.network(images).logits if frozen is None else frozen
             lost = frozen.new_zeros(len(images))
         rows = torch.stack([logits.argmax(1), reference.argmax(1), lost], 1)
         self.evidence = _latest(self.evidence, rows, WINDOW)
@@ -103,7 +108,8 @@ class Guard(Stateful):
         self.overruling = scattered or one_class
         if not self.overruling and pull <= DOUBT:
             if len(self.evidence) >= ENOUGH:
-                self.pause = min(2 * self.pause + 1, LONGEST_PAUSE)
+                growth = 2 if self.rollbacks else 4  # A method that has collapsed once is watched more closely.
+                self.pause = min(growth * (self.pause + 1) - 1, LONGEST_PAUSE)
                 self.wait = self.pause * max(ENOUGH, len(images))
                 self.evidence, self.cleared = None, self._outlook()
             return logits
@@ -115,12 +121,6 @@ class Guard(Stateful):
         if pull > COLLAPSE:
             self._roll_back(method)
         return reference
-
-    def _frozen_logits(self, network: Network, images: Tensor) -> Tensor:
-        drifts: list[float] = []
-        logits = network(images, taps=measuring_drift(network, drifts)).logits
-        self.drift = drifts[0] if drifts else None
-        return logits
 
     def _roll_back(self, method: Guarded) -> None:
         method.restart()

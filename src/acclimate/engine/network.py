@@ -7,15 +7,15 @@ modules to intercept, so a student, a teacher and the frozen model are all this 
 import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from acclimate.engine import kernels
-from acclimate.engine.kernels.allocation import LargeAllocations
-from acclimate.engine.norms import STORED, NormMode, find_norm_layers
+from acclimate.engine.copying import frozen_copy, unwrap
+from acclimate.engine.kernels.choice import KernelChoice
+from acclimate.engine.norms import BATCH, STORED, NormMode, find_norm_layers
 from acclimate.engine.precision import arithmetic, choose_device, choose_dtype
 from acclimate.engine.storage import digest
 from acclimate.errors import AcclimateError, InputError, UnsupportedModelError
@@ -34,12 +34,12 @@ class Output(NamedTuple):
 
 class Network:
     def __init__(self, model: nn.Module, precision: str = "auto", device: str | torch.device | None = None) -> None:
-        model = _unwrap(model)
+        model = unwrap(model)
         self.device = choose_device(device, model)
         self.dtype = choose_dtype(precision, self.device)
         self._precision = precision
         self._channels_last = precision != "float32"
-        self.module = _frozen_copy(model, self.device)
+        self.module = frozen_copy(model, self.device)
         self.parameters: dict[str, Tensor] = dict(self.module.named_parameters())
         """The source weights in float32. They may share memory with the user's model: never change them."""
         self._weights_version = self._count_changes()
@@ -57,7 +57,8 @@ class Network:
         self.head_name: str | None = None
         self.call_order: list[str] = []
         self._features_per_value = 0.0
-        self._last_graph_is_large = False
+        self._choice = KernelChoice(self.module, self.dtype, 0, channels_last=False)
+        self._watched: tuple[Tensor, list[Tensor]] | None = None
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -66,7 +67,7 @@ class Network:
         statistics = {name: buffer for name, buffer in self.module.named_buffers() if ".running_" in f".{name}"}
         return digest(self.parameters | statistics)
 
-    @property
+    @functools.cached_property
     def has_batch_norm(self) -> bool:
         return any(layer.stored is not None for layer in self.norms.values())
 
@@ -98,28 +99,56 @@ class Network:
         taps: Mapping[str, Tap] | None = None,
     ) -> Output:
         """One forward pass, in float32 out. `weights` replace the source's by name; other names are ignored."""
+        weights = weights or {}
+        # A graph would keep every slice's feature maps, and a tap may rely on seeing the whole batch.
+        graph = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (images, *weights.values()))
+        parts = (images,) if graph or taps else self.slices(images, norm)
+        outputs = [self._pass(part, weights, norm, taps or {}) for part in parts]
+        output = outputs[0] if len(outputs) == 1 else Output(*map(torch.cat, zip(*outputs, strict=True)))
+        if self._watched is not None and images is self._watched[0] and norm is STORED and not (weights or taps):
+            self._watched[1].append(output.logits.detach().clone())
+        return output
+
+    @contextmanager
+    def watching(self, images: Tensor) -> Iterator[list[Tensor]]:
+        """Collects the frozen model's logits for this very batch, if anyone asks for them meanwhile."""
+        self._watched = images, []
+        try:
+            yield self._watched[1]
+        finally:
+            self._watched = None
+
+    def slices(self, images: Tensor, norm: NormMode) -> tuple[Tensor, ...]:
+        """The batch in parts that are quicker to pass one by one, and give the same logits. Otherwise, whole."""
+        count = self._choice.slice_count(images)
+        per_image = norm.per_image or (norm is BATCH and not self.has_batch_norm)
+        return images.tensor_split(count) if count > 1 and per_image and self._treats_images_apart else (images,)
+
+    def _pass(self, images: Tensor, weights: Mapping[str, Tensor], norm: NormMode, taps: Mapping[str, Tap]) -> Output:
         features: list[Tensor] = []
-        all_taps: list[tuple[str, Tap]] = []
+        all_taps: list[tuple[str, Tap]] = list(self._choice.taps(images).items())
         if norm is not STORED:
             all_taps += [(name, functools.partial(norm.run, layer)) for name, layer in self.norms.items()]
         if self.head_name is not None:
             all_taps.append((self.head_name, functools.partial(self._float32_head, features)))
-        all_taps += (taps or {}).items()
+        all_taps += taps.items()
         layout = torch.channels_last if self._channels_last else torch.contiguous_format
-        with self._replaced(weights or {}, all_taps), arithmetic(self.device, self.dtype), self._kernels(images):
+        if self.image_shape is not None and self._choice.shuns_channels_last(images):  # The probe must try it.
+            kernels = {name: weight for name, weight in self.parameters.items() if weight.ndim == 4}
+            layout, weights = torch.contiguous_format, {**kernels, **weights}
+        with self._replaced(weights, all_taps), arithmetic(self.device, self.dtype), self._choice.forward(images):
             # A copy, since some models normalise their input in place.
             logits = _logits(self.module(images.clone(memory_format=layout)), images.shape[0])
         return Output(logits.float(), features[-1] if features else logits.float())
 
     def gradient(self, loss: Tensor, by: Tensor) -> Tensor:
-        """The backward pass, allocating as the last forward pass did."""
-        with LargeAllocations() if self._last_graph_is_large else nullcontext():
+        with self._choice.backward():
             return torch.autograd.grad(loss, by)[0]
 
     def probe(self, image_shape: tuple[int, ...]) -> None:
         """Learn the class count and the head from one float32 pass, then take the fastest path that the model runs."""
         blank = torch.rand(2, *image_shape, generator=torch.Generator().manual_seed(0)).to(self.device)
-        wanted_dtype, wanted_layout = self.dtype, self._channels_last
+        wanted_dtype, wanted_layout, self._features_per_value = self.dtype, self._channels_last, 0.0
         self._tune(torch.float32, channels_last=False)
         try:
             self._discover(blank)
@@ -160,7 +189,7 @@ class Network:
             calls.append((name, output.clone() if is_row_per_image else None))
             return output
 
-        self.head_name, self._features_per_value = None, 0.0
+        self.head_name = None
         try:
             with torch.no_grad():
                 logits = self(images, taps={name: functools.partial(record, name) for name in self._modules}).logits
@@ -187,18 +216,16 @@ class Network:
                     is_kernel = channels_last and tensor.ndim == 4 and tensor.shape[2:] != (1, 1)
                     tensor = tensor.to(dtype, memory_format=torch.channels_last if is_kernel else torch.preserve_format)
                 module._parameters[slot] = tensor  # type: ignore[assignment]
+        tuned = self._precision != "float32" and self.device.type == "cpu"
+        self._choice = KernelChoice(self.module, dtype, self._features_per_value if tuned else 0, channels_last)
 
-    @contextmanager
-    def _kernels(self, images: Tensor) -> Iterator[None]:
-        features = images.numel() * self._features_per_value if self._precision != "float32" and images.is_cpu else 0
-        tuned, large = features >= kernels.SMALLEST_PASS, features >= kernels.LARGE_PASS
-        if torch.is_grad_enabled():
-            self._last_graph_is_large = large
-        with (
-            kernels.TunedKernels(lean=large and torch.is_grad_enabled()) if tuned else nullcontext(),
-            LargeAllocations() if large else nullcontext(),
-        ):
-            yield
+    @functools.cached_property
+    def _treats_images_apart(self) -> bool:
+        """Whether an image's logits are the same in any company. A model may do as it likes with its batch."""
+        assert self.image_shape is not None
+        first, second = torch.rand(2, *self.image_shape, generator=torch.Generator().manual_seed(0))
+        with torch.no_grad():
+            return torch.equal(*(self(torch.stack([first, other])).logits[0] for other in (second, 3 * second - 2)))
 
     def _float32_head(self, features: list[Tensor], forward: Tap, x: Tensor) -> Tensor:
         # Logits in bfloat16 have three digits, which ties classes and blurs confidences. The head is cheap.
@@ -228,36 +255,6 @@ class Network:
                     table.pop(key, None)
                 else:
                     table[key] = previous
-
-
-def _unwrap(model: nn.Module) -> nn.Module:
-    if isinstance(model, torch.jit.ScriptModule) or not isinstance(model, nn.Module):
-        raise UnsupportedModelError(f"The model must be an ordinary torch.nn.Module, not {type(model).__name__}.")
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return _unwrap(model.module)
-    return _unwrap(model.get_submodule("_orig_mod")) if hasattr(model, "_orig_mod") else model
-
-
-def _frozen_copy(model: nn.Module, device: torch.device) -> nn.Module:
-    """A copy of the modules in evaluation mode, which shares the weights where they are already usable."""
-
-    def usable(tensor: Tensor, *, private: bool) -> Tensor:
-        dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
-        return tensor.detach().to(device, dtype, copy=private or tensor.is_inference())
-
-    try:
-        copies: dict[int, Any] = {id(buffer): usable(buffer, private=True) for buffer in model.buffers()}
-        for parameter in model.parameters():
-            copies[id(parameter)] = nn.Parameter(usable(parameter, private=False), requires_grad=False)
-        frozen = copy.deepcopy(model, copies)
-    except (RuntimeError, TypeError, ValueError) as error:
-        raise UnsupportedModelError(f"The model cannot be copied: {error}") from error
-    frozen.eval()
-    for module in frozen.modules():
-        # timm would repeat blocks during backward, when the pass's weights and norm mode are no longer in place.
-        if vars(module).get("grad_checkpointing"):
-            vars(module)["grad_checkpointing"] = False
-    return frozen
 
 
 def _logits(output: Any, count: int) -> Tensor:

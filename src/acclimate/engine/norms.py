@@ -97,6 +97,9 @@ def normalise(layer: NormLayer, x: Tensor, statistics: Moments, weight: Tensor |
 class NormMode:
     """How one forward pass normalises. This base is the model's own way: BatchNorm uses its stored statistics."""
 
+    per_image = False
+    """A promise that no image affects another or the mode itself, so that a batch may be passed in slices."""
+
     def run(self, layer: NormLayer, forward: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """Stands in for the `forward` of every norm layer."""
         if layer.stored is None:
@@ -115,6 +118,10 @@ class NormMode:
         return normalise(layer, x, layer.stored, weight, bias)
 
 
+class StoredStatistics(NormMode):
+    per_image = True
+
+
 class BatchStatistics(NormMode):
     """BatchNorm uses the mean and biased variance of the batch, and gradients flow through both."""
 
@@ -124,7 +131,7 @@ class BatchStatistics(NormMode):
         return F.batch_norm(x, None, None, weight, bias, True, 0.0, layer.eps)
 
 
-STORED = NormMode()
+STORED = StoredStatistics()
 BATCH = BatchStatistics()
 
 

@@ -25,11 +25,15 @@ GROUP = 32
 """Smaller batches are answered at once with what is known, and learnt from together once there are this many."""
 REST = 3
 """Groups that are only answered, for each that is learnt from, once a domain is well known."""
+IMAGES_PER_REST = 64
+"""Small batches are passed over again to learn, so they rest a group more for every so many images learnt from."""
 FIRST_PAUSE, LONGEST_PAUSE = 2048, 32768
 """Images between plans within one domain. The pause doubles."""
 NO_DRIFT = 0.03
 SURE = 0.9
 """A prediction this confident needs no second view."""
+CLOSE_CALL = 1.0
+"""Among many classes few predictions are sure, but a second view seldom overturns a lead of this many logits."""
 LARGEST_ODDS = 10
 """How much a run of one class may favour that class."""
 
@@ -105,7 +109,7 @@ class Auto(Method):
     def step(self, images: Tensor) -> Tensor:
         if (group := self.pending.gather(images, GROUP)) is not None:
             assumed = self._follow_domain(group)
-            self.rest = max(0, self.rest - 1) if self.domain.well_known else 0
+            self.rest = max(0, self.rest - 1) if self.domain.count else 0
             if self.trial.running or not (self.frozen or self.rest):
                 return self._learn(group, assumed, answered=len(group) - len(images))
         return self.predict(images, noting=True)
@@ -131,7 +135,8 @@ class Auto(Method):
     def _learn(self, group: Tensor, assumed: float, answered: int) -> Tensor:
         restored = self._restored(group)
         logits = self.domain.learn(restored, assumed)
-        self.rest, self.updates = REST + 1, self.updates + 1
+        rest = self.domain.count // IMAGES_PER_REST if answered else REST * self.domain.well_known
+        self.rest, self.updates = rest + 1, self.updates + 1
         if self.trial.running:
             frozen = self.network(group).logits
             self.frozen = not self.trial.favours(logits, frozen, provisional=skew(assumed) > 0.25)
@@ -235,7 +240,7 @@ class Auto(Method):
         self.recent_skew = skew(imbalance(self.recent_classes, max(len(logits), GROUP)))
 
     def _refined(self, images: Tensor, logits: Tensor) -> Tensor:
-        unsure = logits.softmax(1).amax(1) < SURE
+        unsure = _unsure(logits)
         if self.mirror and torch.compiler.is_exporting():  # A graph cannot pass over the sure images.
             logits = torch.where(unsure[:, None], (logits + self.domain.logits(images.flip(-1))) / 2, logits)
         elif self.mirror and unsure.any():
@@ -245,3 +250,10 @@ class Auto(Method):
             lead = (self.recent_classes - self.domain.classes).clamp(min=0)
             logits = logits + ((LARGEST_ODDS - 1) * self.recent_skew * lead).log1p()
         return logits
+
+
+def _unsure(logits: Tensor) -> Tensor:
+    if logits.shape[1] <= MANY_CLASSES:
+        return logits.softmax(1).amax(1) < SURE
+    first, second = logits.topk(2).values.unbind(1)
+    return first - second < CLOSE_CALL

@@ -1,6 +1,6 @@
 """What a method is. It owns the order of its operations; backward, precision and state are handled here, once."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
@@ -204,6 +204,26 @@ class Learner(Method):
         """Step on a scalar loss, or on the mean of per-image losses. An empty selection skips the step."""
         if losses.numel():
             self.apply(self.gradient(losses.mean()))
+
+    def forward_and_learn(
+        self, images: Tensor, losses: Callable[[Tensor], Tensor], penalty: Tensor | float = 0.0
+    ) -> Tensor:
+        """`forward`, then `learn` on `losses(logits)`, where each image's loss and selection depend on it alone.
+
+        A large batch can then go forward and back in slices, and needs only the memory of one. Returns the logits.
+        """
+        logits, gradient, count = [], torch.zeros_like(self.weights), 0
+        for part in self.network.slices(images, self.norm):
+            found = self.forward(part).logits
+            logits.append(found.detach())
+            if len(selected := losses(found)):
+                gradient += self.gradient(selected.sum() / len(images))
+                count += len(selected)
+            del found, selected  # With no backward pass, they still hold the graph.
+        if count:
+            gradient *= len(images) / count
+            self.apply(gradient + self.gradient(penalty) if isinstance(penalty, Tensor) else gradient)
+        return torch.cat(logits)
 
     def status(self) -> dict[str, Any]:
         moved = (self.weights - self.source_weights).norm() / self.source_weights.norm().clamp(min=1e-12)

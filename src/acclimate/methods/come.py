@@ -19,6 +19,4 @@ class Come(Learner):
     presets = STANDARD_PRESETS | {"imagenet-c-vit": {"optimiser": "sgd", "lr": 1e-3}}
 
     def step(self, images: Tensor) -> Tensor:
-        logits = self.forward(images).logits
-        self.learn(opinion_entropy(logits))
-        return logits
+        return self.forward_and_learn(images, opinion_entropy)

@@ -55,16 +55,21 @@ class Eta(Learner):
         self.similarity = self.options.similarity or similarity
 
     def step(self, images: Tensor) -> Tensor:
-        logits = self.forward(images).logits
-        entropies, probabilities = ENTROPIES[self.options.entropy](logits), logits.detach().softmax(1)
-        chosen = entropies < self.margin
-        if self.tendency is not None:
-            chosen = chosen & (F.cosine_similarity(self.tendency[None], probabilities) < self.similarity)
-        if chosen.any():
-            mean = probabilities[chosen].mean(0)
+        logits = self.forward_and_learn(images, self._losses, self.penalty())
+        if (chosen := self._chosen(logits)).any():
+            mean = logits[chosen].softmax(1).mean(0)
             self.tendency = mean if self.tendency is None else self.tendency.lerp(mean, 0.1)
-            self.learn((reliability(entropies, self.margin) * entropies)[chosen].mean() + self.penalty())
         return logits
+
+    def _losses(self, logits: Tensor) -> Tensor:
+        entropies = ENTROPIES[self.options.entropy](logits)
+        return (reliability(entropies, self.margin) * entropies)[self._chosen(logits.detach())]
+
+    def _chosen(self, logits: Tensor) -> Tensor:
+        reliable = ENTROPIES[self.options.entropy](logits) < self.margin
+        if self.tendency is None:
+            return reliable
+        return reliable & (F.cosine_similarity(self.tendency[None], logits.softmax(1)) < self.similarity)
 
     def penalty(self) -> Tensor | float:
         return 0.0

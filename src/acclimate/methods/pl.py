@@ -44,6 +44,7 @@ class PseudoLabel(Learner):
         self.norm = BATCH if self.options.statistics == "batch" else STORED
 
     def step(self, images: Tensor) -> Tensor:
-        logits = self.forward(images).logits
-        self.learn(pseudo_label_loss(logits)[logits.softmax(1).amax(1) > self.options.threshold])
-        return logits
+        return self.forward_and_learn(images, self._losses)
+
+    def _losses(self, logits: Tensor) -> Tensor:
+        return pseudo_label_loss(logits)[logits.softmax(1).amax(1) > self.options.threshold]

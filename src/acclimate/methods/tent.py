@@ -18,6 +18,4 @@ class Tent(Learner):
     presets = STANDARD_PRESETS
 
     def step(self, images: Tensor) -> Tensor:
-        logits = self.forward(images).logits
-        self.learn(entropy(logits))
-        return logits
+        return self.forward_and_learn(images, entropy)

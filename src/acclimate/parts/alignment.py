@@ -27,7 +27,7 @@ def summarise(x: Tensor) -> Tensor:
     mean, variance = moments(x)
     few = x[:: max(1, len(x) // _IMAGES_FOR_SPREAD)] - per_channel(mean, x)
     few = few.reshape(*few.shape[:2], -1)
-    means, squares = few.mean(2), few.square().mean(2)
+    means, squares = few.mean(2), few.square_().mean(2)
     logarithms = (squares + 0.05 * variance + 1e-12).log()
     return torch.stack([mean, variance, means.square().mean(0), (logarithms - logarithms.mean(0)).square().mean(0)])
 
@@ -74,6 +74,8 @@ def recoverable(widened: Tensor) -> Tensor:
 class Corrected(NormMode):
     """Applies fixed corrections, so each image's result is its own."""
 
+    per_image = True
+
     def __init__(self, corrections: Mapping[str, Correction]) -> None:
         self.corrections = dict(corrections)
 
@@ -110,6 +112,7 @@ class Aligning(Corrected):
         super().__init__({})
         self.source, self.summaries = source, dict(summaries)
         self.share, self.chance, self.trust = share, chance, trust
+        self.per_image = not source
         self.squared_gaps: list[Tensor] = []
 
     def run(self, layer: NormLayer, forward: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:

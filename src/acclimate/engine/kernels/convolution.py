@@ -33,9 +33,12 @@ def conv2d(
     padding: Any = 0,
     dilation: Any = 1,
     groups: int = 1,
+    *,
+    lean: bool,
 ) -> Tensor:
+    """Unless the pass is `lean`, the activation before keeps the input anyway, and only Winograd's form is a gain."""
     usual = x.ndim == 4 and not isinstance(padding, str) and x.shape[1] == weight.shape[1] * groups
-    if not (usual and (x.numel() >= SMALLEST_INPUT or winograd.pays(x, weight))):
+    if not (usual and ((lean and x.numel() >= SMALLEST_INPUT) or winograd.pays(x, weight))):
         return F.conv2d(x, weight, bias, stride, padding, dilation, groups)
     geometry = _Geometry(_pair(stride), _pair(padding), _pair(dilation), groups)
     return _Convolution.apply(*autocast_operands(x, weight, bias), geometry)
