@@ -2,11 +2,12 @@
 
     python benchmarks/step.py [--models tuned|untuned|NAME,...] [--methods all|NAME,...] [--batch-sizes 1,16,200]
 
-Weights and images are random. Every contender takes a step in turn, and each one's median is reported.
+Weights and images are random. Every contender takes a step in turn, and each one's median is reported. Plain PyTorch
+has a process of its own, where it cannot use the memory that acclimate keeps between passes, unless --same-process.
 """
 
 import argparse
-import copy
+import functools
 import multiprocessing
 import re
 import statistics
@@ -73,24 +74,42 @@ def contender(name, model, images):
     return acclimate.adapt(model, name, source=source, guard=False)
 
 
-def median_seconds(steps, images, rounds, clock):
+def timer(step, images, clock):
+    def seconds():
+        start = clock()
+        step(images)
+        if images.is_cuda:
+            torch.cuda.synchronize(images.device)
+        return clock() - start
+
+    return seconds
+
+
+def median_seconds(timers, rounds):
     """The first round warms up, and is left out."""
-    times = {name: [] for name in steps}
+    times = {name: [] for name in timers}
     for _ in range(rounds + 1):
-        for name, step in steps.items():
-            start = clock()
-            step(images)
-            if images.is_cuda:
-                torch.cuda.synchronize(images.device)
-            times[name].append(clock() - start)
+        for name, seconds in timers.items():
+            time.sleep(0.02)  # The other process's idle threads spin for a moment.
+            times[name].append(seconds())
     return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
+
+
+@functools.lru_cache(maxsize=3)
+def baseline_timer(name, model_name, batch_size, device, clock):
+    model, images = build(model_name, batch_size, device)
+    return timer(contender(name, model, images), images, clock)
+
+
+def time_baseline(*arguments):
+    return baseline_timer(*arguments)()
 
 
 def matrix_product_rate(device, clock):
     """Operations a second in a large product, at the precision that "auto" picks."""
     side = 8192 if device.type == "cuda" else 2048
     matrix = torch.randn(side, side, device=device, dtype=choose_dtype("auto", device))
-    return 2 * side**3 / median_seconds({"product": lambda x: x @ x}, matrix, 5, clock)["product"]
+    return 2 * side**3 / median_seconds({"product": timer(lambda x: x @ x, matrix, clock)}, 5)["product"]
 
 
 def tent_operations(name, batch_size):
@@ -101,9 +120,8 @@ def tent_operations(name, batch_size):
     return counter.get_total_flops() * batch_size / 2
 
 
-def peak_bytes(name, model_name, batch_size, device, threads):
+def peak_bytes(name, model_name, batch_size, device):
     """Over two steps, above a process that holds the model and the images. Call it in a fresh process."""
-    torch.set_num_threads(threads)
     model, images = build(model_name, batch_size, device)
     if images.is_cuda:
         idle = torch.cuda.memory_allocated(device)
@@ -120,29 +138,33 @@ def resident_high_water():
     return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def in_fresh_process(function, *arguments):
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(function, arguments)
+def fresh_process():
+    return multiprocessing.get_context("spawn").Pool(1, torch.set_num_threads, [torch.get_num_threads()])
 
 
 def compare(model_name, batch_size, options, clock, rate):
     """Prints a row for each contender, and returns each one's speed as a multiple of the plain loop's."""
     model, images = build(model_name, batch_size, options.device)
     reduced = [REDUCED] if choose_dtype("auto", options.device) != torch.float32 else []
-    steps = {}
-    for name in [PLAIN, *reduced, FROZEN, *options.methods]:
-        try:
-            steps[name] = contender(name, copy.deepcopy(model) if name in (PLAIN, REDUCED) else model, images)
-        except acclimate.AcclimateError as error:
-            print(f"Left out {name} on {model_name}: {error}", file=sys.stderr)
-    seconds = median_seconds(steps, images, options.rounds, clock)
+    with fresh_process() as pool:
+        call = (lambda function, arguments: function(*arguments)) if options.same_process else pool.apply
+        timers = {
+            name: functools.partial(call, time_baseline, (name, model_name, batch_size, options.device, clock))
+            for name in (PLAIN, *reduced, FROZEN)
+        }
+        for name in options.methods:
+            try:
+                timers[name] = timer(contender(name, model, images), images, clock)
+            except acclimate.AcclimateError as error:
+                print(f"Left out {name} on {model_name}: {error}", file=sys.stderr)
+        seconds = median_seconds(timers, options.rounds)
     operations, peaks = tent_operations(model_name, batch_size), {}
     for name, time_taken in seconds.items():
         share = f"{operations / time_taken / rate:.0%}" if name in (PLAIN, REDUCED, "tent") else ""
         memory = ""
         if options.memory and name != FROZEN:
-            arguments = name, model_name, batch_size, options.device, torch.get_num_threads()
-            peaks[name] = in_fresh_process(peak_bytes, *arguments)
+            with fresh_process() as pool:
+                peaks[name] = pool.apply(peak_bytes, (name, model_name, batch_size, options.device))
             memory = f"{peaks[name] / 2**20:,.0f} ({peaks[name] / peaks[PLAIN]:.2f}×)"
         cells = model_name, batch_size, name, f"{1000 * time_taken:,.1f}", f"{seconds[PLAIN] / time_taken:.2f}×"
         print("|", " | ".join(map(str, (*cells, share, memory))), "|", flush=True)
@@ -160,6 +182,7 @@ def parse_options():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--cpu-time", action="store_true", help="CPU time on one thread, for a busy machine")
+    parser.add_argument("--same-process", action="store_true", help="time plain PyTorch beside acclimate")
     parser.add_argument(
         "--memory",
         action=argparse.BooleanOptionalAction,

@@ -105,6 +105,35 @@ def test_group_norm_has_the_right_derivatives(at_any_size, side, dtype, order, t
     assert_matches(lambda x, *affine: F.group_norm(x, 4, *affine), operands, tolerance, order=order)
 
 
+@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize(
+    "pool",
+    [
+        lambda x: x.mean((2, 3), keepdim=True),
+        lambda x: torch.mean(x, dim=[-1, -2]).mul_(2),
+        lambda x: x.mean((2, 3), True),
+        lambda x: x.mean((1, 2)),
+        lambda x: x.mean(axis=(2, 3), dtype=x.dtype),
+        lambda x: x.mean().view(1),
+        lambda x: F.adaptive_avg_pool2d(x, 1),
+        lambda x: F.adaptive_avg_pool2d(x, (None, 1)),
+    ],
+)
+def test_pooling_has_the_right_derivatives(at_any_size, pool, order):
+    x = noise(3, 4, 5, 6)
+    assert derivatives(pool, [x], tuned=True)[0].shape == pool(x).shape
+    assert_matches(pool, [x], 1e-5, order=order)
+
+
+@pytest.mark.parametrize("pool", [lambda x: x.mean((2, 3), keepdim=True), nn.AdaptiveAvgPool2d(1)])
+def test_squeeze_and_excitation_keeps_its_gradient_in_channels_last(at_any_size, pool):
+    def excited(x):
+        return x * pool(x).sigmoid()
+
+    gradient = derivatives(excited, [noise(3, 4, 5, 6)], tuned=True)[1]
+    assert gradient.is_contiguous(memory_format=torch.channels_last)
+
+
 @pytest.mark.parametrize("options", [{}, {"scale": 0.2, "attn_mask": None, "dropout_p": 0.0}, {"is_causal": True}])
 def test_bfloat16_attention_has_the_right_gradients(at_any_size, options):
     operands = [noise(3, 2, 10, 8, seed=seed).bfloat16().contiguous() for seed in range(3)]

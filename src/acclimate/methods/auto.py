@@ -109,9 +109,11 @@ class Auto(Method):
     def step(self, images: Tensor) -> Tensor:
         if (group := self.pending.gather(images, GROUP)) is not None:
             assumed = self._follow_domain(group)
-            self.rest = max(0, self.rest - 1) if self.domain.count else 0
+            answered = len(group) - len(images)
+            may_rest = self.domain.count > 0 if answered else self.domain.well_known
+            self.rest = max(0, self.rest - 1) if may_rest else 0
             if self.trial.running or not (self.frozen or self.rest):
-                return self._learn(group, assumed, answered=len(group) - len(images))
+                return self._learn(group, assumed, answered)
         return self.predict(images, noting=True)
 
     def predict(self, images: Tensor, *, noting: bool = False) -> Tensor:
@@ -135,7 +137,7 @@ class Auto(Method):
     def _learn(self, group: Tensor, assumed: float, answered: int) -> Tensor:
         restored = self._restored(group)
         logits = self.domain.learn(restored, assumed)
-        rest = self.domain.count // IMAGES_PER_REST if answered else REST * self.domain.well_known
+        rest = self.domain.count // IMAGES_PER_REST if answered else REST
         self.rest, self.updates = rest + 1, self.updates + 1
         if self.trial.running:
             frozen = self.network(group).logits

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from acclimate.engine.kernels import pooling
 from acclimate.engine.kernels.attention import attention
 from acclimate.engine.kernels.convolution import conv2d
 from acclimate.engine.kernels.group_norm import group_norm
@@ -27,6 +28,9 @@ class TunedKernels(TorchFunctionMode):
             F.conv2d: functools.partial(conv2d, lean=lean),
             F.group_norm: group_norm,
             F.scaled_dot_product_attention: attention,
+            F.adaptive_avg_pool2d: pooling.adaptive_avg_pool2d,
+            torch.mean: pooling.mean,
+            torch.Tensor.mean: pooling.mean,
         }
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:

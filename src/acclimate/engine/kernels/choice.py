@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from acclimate.engine.kernels import TunedKernels, packing
 from acclimate.engine.kernels.allocation import LargeAllocations
 from acclimate.engine.kernels.group_norm import is_narrow
+from acclimate.engine.kernels.reserve import Reserve
 
 # All in feature values: the outputs of the convolutions and linear layers in one pass.
 SMALLEST_PASS = 2**22
@@ -18,6 +19,7 @@ LARGE_PASS = 2**27
 """About 1 GiB in a plain loop. From here, memory is worth a few percent of the time."""
 SLICE_PER_THREAD = 2**25
 """Enough for fast products, and few enough that the allocator reuses each feature map's memory."""
+_MOST_BYTES_PER_FEATURE = 24
 
 
 class KernelChoice:
@@ -32,6 +34,7 @@ class KernelChoice:
         self._narrow_groups = 2 * sum(is_narrow(norm.num_channels, norm.num_groups, dtype) for norm in norms) > len(
             norms
         )
+        self._reserve = Reserve()
         self._last_graph_is_large = False
 
     def slice_count(self, images: Tensor) -> int:
@@ -47,6 +50,7 @@ class KernelChoice:
 
     @contextmanager
     def forward(self, images: Tensor) -> Iterator[None]:
+        self._reserve.grow_to(_MOST_BYTES_PER_FEATURE * self._features(images))
         large = self._features(images) >= LARGE_PASS
         if torch.is_grad_enabled():
             self._last_graph_is_large = large
