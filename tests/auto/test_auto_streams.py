@@ -11,6 +11,7 @@ from acclimate.data.batches import batched, pictures
 from acclimate.data.readers import open_images
 from acclimate.demo import WEIGHTS
 from acclimate.demo.digits import HELD_OUT, Digits
+from acclimate.methods.auto import _unsure
 
 
 def read(images, model, count):
@@ -60,6 +61,24 @@ def test_single_images_are_learnt_from_with_a_bounded_number_of_passes():
     adapter.method.network.module.register_forward_pre_hook(lambda _, inputs: passes.append(len(inputs[0])))
     assert error(adapter, model, shifted[:256], labels[:256], batch_size=1) <= in_batches + 3
     assert sum(passes) <= 1.25 * 256
+
+
+def test_a_plan_that_will_last_is_made_from_the_new_domains_images_alone(monkeypatch):
+    model, pixels, labels = digits()
+    adapter, samples = adapt(model), []
+    plan = adapter.method._plan
+    monkeypatch.setattr(adapter.method, "_plan", lambda images: samples.append(images) or plan(images))
+    stream = torch.cat([pixels[:100], acclimate.corrupt(pixels[100:260], "contrast", 5)])
+    error(adapter, model, stream, labels[:260], batch_size=4)
+    assert (adapter.status()["domains"], len(samples[-1])) == (2, 96)
+    assert samples[-1].std((2, 3)).max() < model.normalise(pixels).std((2, 3)).min() / 2
+
+
+def test_many_classes_get_a_second_view_only_on_a_close_call():
+    logits = torch.zeros(3, 1000)
+    logits[:, 0], logits[:, 1] = 3, torch.tensor([0.0, 1.9, 2.1])
+    assert _unsure(logits).tolist() == [False, False, True]
+    assert _unsure(logits[:, :3]).tolist() == [False, True, True]  # Top probabilities of 0.91, 0.72 and 0.69.
 
 
 def test_input_of_unknown_normalisation_is_aligned_but_never_restored():

@@ -108,7 +108,7 @@ class Auto(Method):
     @torch.no_grad()
     def step(self, images: Tensor) -> Tensor:
         if (group := self.pending.gather(images, GROUP)) is not None:
-            assumed = self._follow_domain(group)
+            assumed = self._follow_domain(group, gathered=len(images) < GROUP)
             answered = len(group) - len(images)
             may_rest = self.domain.count > 0 if answered else self.domain.well_known
             self.rest = max(0, self.rest - 1) if may_rest else 0
@@ -147,7 +147,7 @@ class Auto(Method):
         self._note_classes(logits)
         return logits if self.frozen else self._refined(restored[answered:], logits)
 
-    def _follow_domain(self, group: Tensor) -> float:
+    def _follow_domain(self, group: Tensor, *, gathered: bool) -> float:
         """Plan afresh at a change of domain, and now and then. Returns the imbalance of classes to assume."""
         pixels = self.normalisation.to_pixels(group) if self.normalisation.known else group / 4
         runs = max(self.recent_skew, skew(self.domain.imbalance) if self.domain.count else 0)
@@ -159,10 +159,11 @@ class Auto(Method):
         if self.until_plan >= 0:
             return self.domain.imbalance
         wanted = 96 if group[0, 0].numel() <= 96 * 96 else GROUP
-        if (sample := self.sample.gather(group, wanted)) is not None:
+        straddles = changed and gathered and self.domains > 1  # Its first images are likely from the last domain.
+        if not straddles and (sample := self.sample.gather(group, wanted)) is not None:
             self.until_plan, self.pause = self.pause, min(2 * self.pause, LONGEST_PAUSE)
             return self._plan(sample[-wanted:])
-        return self._plan(group) if changed else self.domain.imbalance
+        return self._plan(group) if changed and len(group) < wanted else self.domain.imbalance
 
     def _plan(self, images: Tensor) -> float:
         # Aligning every layer makes any batch look balanced, so the class mix is judged from the cautious side.
