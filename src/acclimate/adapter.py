@@ -156,6 +156,10 @@ class Adapter:
         }
 
     @property
+    def device(self) -> torch.device:
+        return self._network.device
+
+    @property
     def nbytes(self) -> int:
         """The memory held by the state, the calibration and what `reset` returns to. The model is not counted."""
         with self._lock:

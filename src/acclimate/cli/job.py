@@ -82,7 +82,7 @@ class Job:
         if self._ledger is not None:
             samples = self._ledger.noting(samples)
         for batch in prefetched(batched(pictures(samples, self._classifier.prepare, on_unreadable), batch_size)):
-            logits = self._adapter(self._classifier.normalise(batch.pixels))
+            logits = self._adapter(self._classifier.normalise(batch.pixels, self._adapter.device)).cpu()
             self._output.write(self.predictions.rows(batch, logits))
             if self._ledger is not None:
                 self._ledger.enter(batch.rows)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from acclimate.engine import replay
 from acclimate.engine.copying import frozen_copy, unwrap
 from acclimate.engine.kernels.choice import KernelChoice
 from acclimate.engine.norms import BATCH, STORED, NormMode, find_norm_layers
@@ -58,6 +59,7 @@ class Network:
         self.call_order: list[str] = []
         self._features_per_value = 0.0
         self._choice = KernelChoice(self.module, self.dtype, 0, channels_last=False)
+        self._replays: replay.Replays | None = None
         self._watched: tuple[Tensor, list[Tensor]] | None = None
 
     @functools.cached_property
@@ -102,9 +104,7 @@ class Network:
         weights = weights or {}
         # A graph would keep every slice's feature maps, and a tap may rely on seeing the whole batch.
         graph = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (images, *weights.values()))
-        parts = (images,) if graph or taps else self.slices(images, norm)
-        outputs = [self._pass(part, weights, norm, taps or {}) for part in parts]
-        output = outputs[0] if len(outputs) == 1 else Output(*map(torch.cat, zip(*outputs, strict=True)))
+        output = self._pass(images, weights, norm, taps or {}) if graph or taps else self._infer(images, weights, norm)
         if self._watched is not None and images is self._watched[0] and norm is STORED and not (weights or taps):
             self._watched[1].append(output.logits.detach().clone())
         return output
@@ -123,6 +123,15 @@ class Network:
         count = self._choice.slice_count(images)
         per_image = norm.per_image or (norm is BATCH and not self.has_batch_norm)
         return images.tensor_split(count) if count > 1 and per_image and self._treats_images_apart else (images,)
+
+    def _infer(self, images: Tensor, weights: Mapping[str, Tensor], norm: NormMode) -> Output:
+        def again(images: Tensor, weights: Mapping[str, Tensor], *arguments: Any) -> Output:
+            return self._pass(images, weights, type(norm)(*arguments) if arguments else norm, {})
+
+        if self._replays and len(images) <= replay.MOST_IMAGES and (arguments := norm.arguments()) is not None:
+            return Output(*self._replays(type(norm), again, images, dict(weights), *arguments))
+        outputs = [self._pass(part, weights, norm, {}) for part in self.slices(images, norm)]
+        return outputs[0] if len(outputs) == 1 else Output(*map(torch.cat, zip(*outputs, strict=True)))
 
     def _pass(self, images: Tensor, weights: Mapping[str, Tensor], norm: NormMode, taps: Mapping[str, Tap]) -> Output:
         features: list[Tensor] = []
@@ -165,6 +174,8 @@ class Network:
                 failure = error
             else:
                 self.image_shape = image_shape
+                if self._precision != "float32" and replay.wanted(self.module, self.device):
+                    self._replays = replay.Replays()
                 return
         raise UnsupportedModelError(f"The model does not run in {self._precision}: {failure}") from failure
 

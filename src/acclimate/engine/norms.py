@@ -100,6 +100,10 @@ class NormMode:
     per_image = False
     """A promise that no image affects another or the mode itself, so that a batch may be passed in slices."""
 
+    def arguments(self) -> tuple | None:
+        """Trees of tensors from which the class makes this mode again, if a pass with it can be replayed."""
+        return () if self is STORED or self is BATCH else None
+
     def run(self, layer: NormLayer, forward: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """Stands in for the `forward` of every norm layer."""
         if layer.stored is None:

@@ -33,8 +33,10 @@ class Classifier:
             )
         self.module.eval()
 
-    def normalise(self, pixels: Tensor) -> Tensor:
-        """The model's input for a batch of uint8 or [0, 1] pixels."""
+    def normalise(self, pixels: Tensor, device: torch.device | None = None) -> Tensor:
+        """The model's input for a batch of uint8 or [0, 1] pixels. A CUDA `device` does the work, and keeps it."""
+        if device is not None and device.type == "cuda" and pixels.is_cpu:
+            pixels = pixels.pin_memory().to(device, non_blocking=True)
         scaled = pixels / 255 if pixels.dtype == torch.uint8 else pixels.float()
         return v2.functional.normalize(scaled, list(self.mean), list(self.std))
 

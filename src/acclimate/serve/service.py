@@ -93,11 +93,12 @@ class Service:
 
     def _answer(self, stream_id: str, pictures: list[Picture], learn: bool, with_logits: bool) -> list[Prediction]:
         (batch,) = batched(pictures, len(pictures))
-        images, streams = self._classifier.normalise(batch.pixels), self.streams
+        streams = self.streams
+        images = self._classifier.normalise(batch.pixels, streams.template.device)
         if not self._warm:  # A model with no input size has had to wait for a real image.
             self._warm_up(images[:1])
         with streams.metrics.model_seconds.time():
-            logits = streams.learn(stream_id, images) if learn else streams.predict(stream_id, images)
+            logits = (streams.learn if learn else streams.predict)(stream_id, images).cpu()
         streams.metrics.images.inc(len(images))
         labels = self._classifier.class_names or range(logits.shape[1])
         confidences, classes = logits.softmax(1).max(1)
