@@ -29,7 +29,7 @@ from acclimate.models.architectures import ARCHITECTURES
 MODEL_SETS = {
     "tuned": {"wrn16-2": 200, "resnet56": 200, "resnet50": 32, "vit_base_patch16_224": 16},
     "untuned": dict.fromkeys(
-        ["convnext_tiny", "efficientnet_b0", "mobilenetv3_large_100", "regnety_008", "swin_tiny_patch4_window7_224"], 16
+        ["convnext_tiny", "mobilenetv2_100", "resnext50_32x4d", "rexnet_100", "swin_tiny_patch4_window7_224"], 16
     ),
 }
 PLAIN, REDUCED, FROZEN = "plain loop", "plain loop, reduced precision", "frozen inference"

@@ -1,6 +1,6 @@
 """Costs that depend on the images, over a corrupted stream. CPU time on one thread. Figures of docs/speed.md.
 
-python benchmarks/stream.py guard|auto --model M --data D [--method tent] [--batch-size N] [--limit N]
+python benchmarks/stream.py guard|auto --model M --data D [--methods tent] [--batch-size N] [--limit N]
 
 guard: the time that the guard adds to a method's own steps. auto: its time against frozen float32 inference.
 """
@@ -43,29 +43,39 @@ def batches(model, options):
 
 
 def guard(model, options):
-    adapter = acclimate.adapt(model.module, options.method, mean=model.mean, std=model.std)
-    adapter.method.step = timed("method", adapter.method.step)
     Guard.step, Guard._audit = timed("guarded", Guard.step), timed("audit", Guard._audit)
-    for images in batches(model, options):
-        adapter(images)
-    print(
-        f"The guard adds {seconds['guarded'] / seconds['method'] - 1:.1%} to {options.method}, with {calls['audit']} "
-        f"audits in {calls['method']} batches of {options.batch_size}. It overruled {adapter.status()['overruled']}."
-    )
+    stream = list(batches(model, options))
+    for method in options.methods.split(","):
+        adapter = acclimate.adapt(model.module, method, mean=model.mean, std=model.std)
+        adapter.method.step = timed("method", adapter.method.step)
+        seconds.clear()
+        calls.clear()
+        for images in stream:
+            adapter(images)
+        status = adapter.status()
+        print(
+            f"The guard adds {seconds['guarded'] / seconds['method'] - 1:.1%} to {method}, with {calls['audit']} audits "
+            f"in {len(stream)} batches. It overruled {status['overruled']}, and rolled back {status['rollbacks']}.",
+            flush=True,
+        )
 
 
 def auto(model, options):
     frozen = timed("frozen", torch.inference_mode()(model.module.eval().forward))
     adapter = acclimate.adapt(model.module, mean=model.mean, std=model.std)
     adapting = timed("auto", adapter)
+    total, last = Counter(), max(1, 250 // options.batch_size)
     for index, images in enumerate(batches(model, options), 1):
         adapting(images)
         if index % 4 == 1:  # Its cost does not depend on the images.
             frozen(images)
-        if index % max(1, 64 // options.batch_size) == 0:
-            ours, plain = (1000 * seconds[name] / calls[name] for name in ("auto", "frozen"))
+        if index % last == 0:
+            plain, latest = seconds["frozen"] / calls["frozen"], seconds["auto"] - total["auto"]
+            total = seconds.copy()
             print(
-                f"After {index} batches: {ours:.0f} ms a batch against {plain:.0f} ms, {ours / plain:.2f}×", flush=True
+                f"After {index} batches: {seconds['auto'] / index / plain:.2f}× the frozen {1000 * plain:.0f} ms, "
+                f"and {latest / last / plain:.2f}× over the last {last}",
+                flush=True,
             )
     print(adapter.status())
 
@@ -75,7 +85,7 @@ def main():
     parser.add_argument("figure", choices=["guard", "auto"])
     parser.add_argument("--model", required=True)
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--method", default="tent", help="the method under the guard")
+    parser.add_argument("--methods", default="tent", help="the methods under the guard")
     parser.add_argument("--batch-size", type=int, default=64)
     parser.add_argument("--limit", type=int, default=1024, help="images for each corruption")
     parser.add_argument("--corruptions", default=",".join(TEST_CORRUPTIONS))

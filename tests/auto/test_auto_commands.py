@@ -27,6 +27,7 @@ def test_check_without_labels_gives_an_estimate(acclimate, tmp_path, faded, advi
 def test_check_with_labels_gives_the_errors_that_predict_would(acclimate, tmp_path, faded, advice):
     folder = digits(tmp_path / "in", faded=faded, labelled=True)
     found = json.loads(acclimate("check", folder, *MODEL, "--json").out)
+    assert min(found[f"{kind}_ms"] for kind in ("frozen", "auto", "settled")) > 0
     assert (found["recommendation"], found["estimate"], found["images"]) == (advice, False, 128)
     for method, key in ("source", "frozen_error"), ("auto", "auto_error"):
         written = rows(acclimate("predict", folder, *MODEL, "--method", method).out)

@@ -1,3 +1,4 @@
+import importlib.metadata
 import io
 import json
 import os
@@ -25,6 +26,11 @@ def flat(tmp_path_factory):
 @pytest.fixture(scope="module")
 def labelled(tmp_path_factory):
     return write_digits(tmp_path_factory.mktemp("labelled"), slice(0, 60), by_class=True)
+
+
+def test_the_version_is_the_installed_packages(acclimate):
+    outcome = acclimate("--version")
+    assert (outcome.status, outcome.out) == (0, f"acclimate {importlib.metadata.version('acclimate')}\n")
 
 
 def test_help_imports_nothing_heavy():

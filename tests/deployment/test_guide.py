@@ -1,4 +1,4 @@
-"""The examples in docs/deployment.md run, with small untrained models in place of the downloads."""
+"""The examples in the README and docs/deployment.md run, with small untrained models in place of the downloads."""
 
 import re
 import shlex
@@ -42,6 +42,14 @@ def test_timm(follow, monkeypatch):
     small = timm.create_model("test_resnet")
     monkeypatch.setattr(timm, "create_model", lambda name, pretrained: small)
     assert follow("timm")["adapter"].status()["images"] == 6
+
+
+def test_the_readme(monkeypatch):
+    small, names = timm.create_model("test_resnet"), {}
+    monkeypatch.setattr(timm, "create_model", lambda name, pretrained: small)
+    readme = (Path(__file__).parents[2] / "README.md").read_text(encoding="utf-8")
+    exec(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1], names)
+    assert names["logits"].shape == (8, 1000)
 
 
 def test_transformers(follow):

@@ -30,6 +30,8 @@ class Checkup:
     drift: float = 0.0
     actions: Counter[str] = field(default_factory=Counter)
     """How many images each action was taken on."""
+    full_batch: Tensor = field(default_factory=lambda: torch.empty(0))
+    """The latest of the largest size."""
 
     def add(self, images: Tensor, labels: Tensor | None) -> None:
         answers = []
@@ -40,6 +42,7 @@ class Checkup:
             answers.append(adapter(images).argmax(1))
             self.seconds[side] += time.perf_counter() - start
         self.answers.append(torch.stack(answers))
+        self.full_batch = max(images, self.full_batch, key=len)
         if labels is not None:
             self.labels.append(labels)
         status = self.auto.status()
@@ -51,6 +54,9 @@ class Checkup:
     def findings(self) -> dict[str, Any]:
         frozen, adapted = torch.cat(self.answers, 1)
         count = len(frozen)
+        start = time.perf_counter()
+        self.auto.predict(self.full_batch)  # On a short sample, the search at each new domain is most of the cost.
+        settled = (time.perf_counter() - start) / len(self.full_batch)
         found: dict[str, Any] = {
             "images": count,
             "drift": self.drift / count,
@@ -59,6 +65,7 @@ class Checkup:
             "changed": (frozen != adapted).float().mean().item(),
             "frozen_ms": 1000 * self.seconds[0] / count,
             "auto_ms": 1000 * self.seconds[1] / count,
+            "settled_ms": 1000 * settled,
             "estimate": not self.labels,
         }
         if self.labels:

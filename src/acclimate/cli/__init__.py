@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from typing import Annotated
 
 import typer
 
@@ -14,6 +15,21 @@ COMMANDS = "demo predict check calibrate serve export bench report corrupt train
 app = typer.Typer(help=acclimate.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for name in COMMANDS.replace("-", "_").split():
     app.command()(getattr(importlib.import_module(f"acclimate.cli.{name}"), name))
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"acclimate {acclimate.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version and exit.", callback=_print_version)
+    ] = False,
+) -> None:
+    pass
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -83,7 +83,8 @@ def _described(found: dict[str, Any]) -> str:
         "Drift": f"{found['drift']:.2f} source deviations",
         "auto would": "; ".join(actions) or "keep to the frozen model",
         "Answers changed": f"{found['changed']:.1%}",
-        "Cost": f"{found['auto_ms']:.1f} ms an image, against {found['frozen_ms']:.1f} frozen",
+        "Cost": f"{found['settled_ms']:.1f} ms an image once settled, {found['auto_ms']:.1f} here with its searches, "
+        f"and {found['frozen_ms']:.1f} frozen",
     }
     if not found["estimate"]:
         lines["Error"] = f"{found['frozen_error']:.1f}% frozen, {found['auto_error']:.1f}% with auto"
