@@ -54,8 +54,8 @@ def guard(model, options):
             adapter(images)
         status = adapter.status()
         print(
-            f"The guard adds {seconds['guarded'] / seconds['method'] - 1:.1%} to {method}, with {calls['audit']} audits "
-            f"in {len(stream)} batches. It overruled {status['overruled']}, and rolled back {status['rollbacks']}.",
+            f"The guard adds {seconds['guarded'] / seconds['method'] - 1:.1%} to {method}, with {calls['audit']} "
+            f"audits in {len(stream)} batches. Overruled: {status['overruled']}. Rollbacks: {status['rollbacks']}.",
             flush=True,
         )
 

@@ -108,3 +108,16 @@ def test_an_audit_does_not_repeat_a_frozen_pass_that_the_method_made(method, pas
     adapter(tiny.images())
     assert adapter.status()["drift"] is not None, "the batch was audited"
     assert len(finished) == passes
+
+
+def test_a_method_that_keeps_failing_on_single_images_is_seldom_run_but_gets_a_larger_batch_at_once():
+    guarded, frozen, steps = adapt("bn"), adapt("source"), []
+    step = guarded.method.step
+    guarded.method.step = lambda images: steps.append(len(images)) or step(images)
+    for image in digits()[0][:200].split(1):
+        assert torch.equal(guarded(image), frozen(image))
+    assert len(steps) == 28  # With gaps of 0, 0, 1, 1, 2, 2 and so on, the 28th try is at image 197.
+    assert guarded.status()["overruled"] == 200
+    error(guarded, stream(2))
+    assert steps[28:] == [BATCH, BATCH]
+    assert guarded.status()["overruled"] < 202

@@ -20,6 +20,8 @@ ENOUGH = 64
 """The fewest audited images that can clear a method."""
 LONGEST_PAUSE = 64
 """Unaudited images for each audited one. Pauses grow up to this while audits pass."""
+GLANCE = 8
+"""Images between looks for early signs."""
 DOUBT, COLLAPSE = 1.0, 2.0
 """Standard errors of movement towards popular classes, at which the guard overrules and at which it rolls back."""
 SCATTER = 0.1
@@ -48,6 +50,7 @@ class Guard(Stateful):
     drift: State[float | None] = None
     """The input's distance from the source at the last audit, where the model has stored statistics to tell by."""
     pause: State[int] = 0
+    """Sets the next wait. It grows with each audit passed or, while overruling, with each one failed."""
     wait: State[int] = 0
     """Images until the next routine audit."""
     evidence: State[Tensor | None] = None
@@ -58,6 +61,9 @@ class Guard(Stateful):
     """The method's concentration and confidence when it last passed."""
 
     def step(self, method: Guarded, images: Tensor) -> Tensor:
+        if self.overruling and self.wait >= len(images):
+            self.overruled, self.wait = self.overruled + 1, self.wait - len(images)
+            return method.network(images).logits
         before = method.snapshot()
         with method.network.watching(images) as frozen:
             logits = method.step(images).detach()
@@ -69,7 +75,7 @@ class Guard(Stateful):
             return logits
         confidence, label = logits.softmax(1).max(1)
         self.recent = _latest(self.recent, torch.stack([label, confidence], 1), max(ENOUGH, len(images)))
-        if self.wait > 0 and not self._looks_worse():
+        if self.wait > 0 and not (self.overruling or self._looks_worse(len(images))):
             self.wait = self.wait - len(images)
             return logits
         with torch.no_grad():
@@ -86,7 +92,8 @@ class Guard(Stateful):
     ) -> Tensor:
         """`frozen` are the frozen model's logits, where the method has already worked them out."""
         stride = max(1, len(images) // ENOUGH)
-        self.drift = measure_drift(method.network, images[::stride])
+        if len(images) >= GLANCE or self.evidence is None or self.overruling:  # Else once for a run of audits.
+            self.drift = measure_drift(method.network, images[::stride])
         if method.norm is BATCH and method.network.has_batch_norm:
             reference = method.network(images, norm=BATCH).logits if before["updates"] > 0 else logits
             # Here the frozen model only gives a mean confidence, and a sample shows when that is far from the limit.
@@ -105,8 +112,16 @@ class Guard(Stateful):
         scattered = self.evidence[-max(ENOUGH, len(images)) :, 2].mean().item() > SCATTER
         one_class = pull > DOUBT and _share_one_class(adapted, unadapted, logits.shape[1])
 
-        self.overruling = scattered or one_class
-        if not self.overruling and pull <= DOUBT:
+        was_overruling, self.overruling = self.overruling, scattered or one_class
+        if self.overruling != was_overruling:
+            self.pause = self.wait = 0
+        if self.overruling:
+            # Single images may scatter for ever, so the method is tried ever more seldom, down to once in 64 images.
+            self.wait = min(self.pause // 2 * len(images), ENOUGH - len(images))
+            self.overruled, self.pause = self.overruled + 1, min(self.pause + 1, 2 * ENOUGH)
+            method.restore(before)  # Nothing sound can be learnt from this batch.
+            return frozen if len(frozen) == len(images) else method.network(images).logits
+        if pull <= DOUBT:
             if len(self.evidence) >= ENOUGH:
                 growth = 2 if self.rollbacks else 4  # A method that has collapsed once is watched more closely.
                 self.pause = min(growth * (self.pause + 1) - 1, LONGEST_PAUSE)
@@ -114,10 +129,7 @@ class Guard(Stateful):
                 self.evidence, self.cleared = None, self._outlook()
             return logits
         # One audit in six raises a doubt by chance, so a doubt alone only shortens the pauses.
-        self.overruled, self.wait, self.pause = self.overruled + 1, 0, 0 if self.overruling else self.pause // 2
-        if self.overruling:
-            method.restore(before)  # Nothing sound can be learnt from this batch.
-            return frozen if len(frozen) == len(images) else method.network(images).logits
+        self.overruled, self.wait, self.pause = self.overruled + 1, 0, self.pause // 2
         if pull > COLLAPSE:
             self._roll_back(method)
         return reference
@@ -130,8 +142,10 @@ class Guard(Stateful):
         assert self.recent is not None
         return concentration(self.recent[:, 0].long()), self.recent[:, 1].mean().item()
 
-    def _looks_worse(self) -> bool:
+    def _looks_worse(self, new_images: int) -> bool:
         """Signs that cost no forward pass, and bring the next audit forward."""
+        if self.wait % GLANCE >= new_images:
+            return False
         (concentrated, confidence), (was_concentrated, had_confidence) = self._outlook(), self.cleared
         return concentrated > 1.2 * was_concentrated + 0.005 or confidence < had_confidence - SCATTER
 

@@ -18,7 +18,7 @@ _END_BYTES = 2**17
 
 
 class Reserve:
-    """The memory goes back to the system with this object."""
+    """Once this object has gone, glibc is free to shrink the heap."""
 
     def __init__(self) -> None:
         self._blocks = 0
