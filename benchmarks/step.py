@@ -7,6 +7,7 @@ has a process of its own, where it cannot use the memory that acclimate keeps be
 """
 
 import argparse
+import contextlib
 import functools
 import multiprocessing
 import re
@@ -146,8 +147,8 @@ def compare(model_name, batch_size, options, clock, rate):
     """Prints a row for each contender, and returns each one's speed as a multiple of the plain loop's."""
     model, images = build(model_name, batch_size, options.device)
     reduced = [REDUCED] if choose_dtype("auto", options.device) != torch.float32 else []
-    with fresh_process() as pool:
-        call = (lambda function, arguments: function(*arguments)) if options.same_process else pool.apply
+    with contextlib.nullcontext() if options.same_process else fresh_process() as pool:
+        call = pool.apply if pool else lambda function, arguments: function(*arguments)
         timers = {
             name: functools.partial(call, time_baseline, (name, model_name, batch_size, options.device, clock))
             for name in (PLAIN, *reduced, FROZEN)

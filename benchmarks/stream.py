@@ -52,9 +52,9 @@ def guard(model, options):
         calls.clear()
         for images in stream:
             adapter(images)
-        status = adapter.status()
+        status, unguarded = adapter.status(), seconds["method"] / calls["method"] * len(stream)  # It may be skipped.
         print(
-            f"The guard adds {seconds['guarded'] / seconds['method'] - 1:.1%} to {method}, with {calls['audit']} "
+            f"The guard adds {seconds['guarded'] / unguarded - 1:.1%} to {method}, with {calls['audit']} "
             f"audits in {len(stream)} batches. Overruled: {status['overruled']}. Rollbacks: {status['rollbacks']}.",
             flush=True,
         )

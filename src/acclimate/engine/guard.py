@@ -48,7 +48,7 @@ class Guard(Stateful):
     overruling: State[bool] = False
     """Whether the frozen model is standing in for the method."""
     drift: State[float | None] = None
-    """The input's distance from the source at the last audit, where the model has stored statistics to tell by."""
+    """The input's distance from the source at a recent audit, where the model has stored statistics to tell by."""
     pause: State[int] = 0
     """Sets the next wait. It grows with each audit passed or, while overruling, with each one failed."""
     wait: State[int] = 0
