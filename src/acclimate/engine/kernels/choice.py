@@ -31,9 +31,8 @@ class KernelChoice:
             name: packing.PackedConvolution(layer) for name, layer in layers.items() if packing.suits(layer)
         }
         norms = [layer for layer in layers.values() if isinstance(layer, nn.GroupNorm)]
-        self._narrow_groups = 2 * sum(is_narrow(norm.num_channels, norm.num_groups, dtype) for norm in norms) > len(
-            norms
-        )
+        narrow = sum(is_narrow(norm.num_channels, norm.num_groups, dtype) for norm in norms)
+        self._narrow_groups = 2 * narrow > len(norms)
         self._reserve = Reserve()
         self._last_graph_is_large = False
 
