@@ -77,6 +77,15 @@ def test_packed_kernels_give_the_models_own_logits_at_any_size(monkeypatch, dtyp
         assert len(adapter._network._choice.taps(image)["2"].packed) == 1
 
 
+def test_an_image_too_small_for_a_packed_kernel_is_refused_by_name():
+    model = tiny.seeded(wide_model)
+    model[2].padding = (0, 0)
+    adapter = acclimate.adapt(model, "source")
+    adapter(tiny.images(1))
+    with pytest.raises(acclimate.InputError, match=r"shape \(3, 2, 2\)"):
+        adapter(tiny.images(1, side=2))
+
+
 @pytest.mark.parametrize("trains", ["affine", "all"])
 def test_packed_kernels_are_passed_over_when_learning(trains):
     options = {"trains": trains, "statistics": "stored", "optimiser": "sgd", "lr": 0.1, "guard": False}

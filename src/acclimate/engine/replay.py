@@ -25,9 +25,8 @@ Outputs = Sequence[Tensor]
 
 
 def wanted(model: nn.Module, device: torch.device) -> bool:
-    hooked = any(
-        module._forward_hooks or module._forward_pre_hooks for module in model.modules()
-    )  # A replay runs none.
+    """A replay runs no Python, so a model with hooks is left alone."""
+    hooked = any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
     return device.type == "cuda" and os.environ.get("ACCLIMATE_CUDA_GRAPHS") == "1" and not hooked
 
 

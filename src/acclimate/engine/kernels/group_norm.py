@@ -21,9 +21,8 @@ def is_narrow(channels: int, groups: int, dtype: torch.dtype) -> bool:
 def group_norm(
     x: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
-    ours = (
-        is_narrow(x.shape[1], num_groups, x.dtype) and weight is not None and bias is not None and is_channels_last(x)
-    )
+    affine = weight is not None and bias is not None
+    ours = is_narrow(x.shape[1], num_groups, x.dtype) and affine and is_channels_last(x)
     return (_GroupNorm.apply if ours else F.group_norm)(x, num_groups, weight, bias, eps)
 
 
