@@ -64,14 +64,14 @@ def auto(model, options):
     frozen = timed("frozen", torch.inference_mode()(model.module.eval().forward))
     adapter = acclimate.adapt(model.module, mean=model.mean, std=model.std)
     adapting = timed("auto", adapter)
-    total, last = Counter(), max(1, 250 // options.batch_size)
+    reported, last = 0.0, max(1, min(250, options.limit) // options.batch_size)
     for index, images in enumerate(batches(model, options), 1):
         adapting(images)
         if index % 4 == 1:  # Its cost does not depend on the images.
             frozen(images)
         if index % last == 0:
-            plain, latest = seconds["frozen"] / calls["frozen"], seconds["auto"] - total["auto"]
-            total = seconds.copy()
+            plain, latest = seconds["frozen"] / calls["frozen"], seconds["auto"] - reported
+            reported = seconds["auto"]
             print(
                 f"After {index} batches: {seconds['auto'] / index / plain:.2f}× the frozen {1000 * plain:.0f} ms, "
                 f"and {latest / last / plain:.2f}× over the last {last}",

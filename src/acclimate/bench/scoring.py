@@ -28,7 +28,7 @@ def score(
     cost, curve = Cost(), ErrorCurve(sum(map(feed.size, segments)))
     method, scored = adapter.settings["method"], []
     unreadable: dict[str, str] = {}
-    with cost.watching_memory(torch.device(adapter.settings["device"])):
+    with cost.watching_memory(adapter.device):
         for stage in [segments] if feed.image_order == "mixed" else [[segment] for segment in segments]:
             if stage[0].reset_before:
                 adapter.reset()

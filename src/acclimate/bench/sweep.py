@@ -175,7 +175,7 @@ class Sweep:
             segment["data_origin"] = self.data.origin(segment["domain"])
         return {
             "adapter": adapter.settings,
-            "machine": _machine(torch.device(adapter.settings["device"])),
+            "machine": _machine(adapter.device),
             "forgetting": self._forgetting(adapter, plan, feed) if self.forgetting else None,
             "wave": wave_curves(adapter) if plan.method == "apt" else None,
             **scores,

@@ -156,7 +156,7 @@ class Network:
 
     def probe(self, image_shape: tuple[int, ...]) -> None:
         """Learn the class count and the head from one float32 pass, then take the fastest path that the model runs."""
-        blank = torch.rand(2, *image_shape, generator=torch.Generator().manual_seed(0)).to(self.device)
+        blank = self._trial_images(image_shape)
         wanted_dtype, wanted_layout, self._features_per_value = self.dtype, self._channels_last, 0.0
         self._tune(torch.float32, channels_last=False)
         try:
@@ -184,6 +184,9 @@ class Network:
         self.check_weights()
         with self._replaced(self.parameters, []):
             return Network(copy.deepcopy(self.module), "float32")
+
+    def _trial_images(self, image_shape: tuple[int, ...]) -> Tensor:
+        return torch.rand(2, *image_shape, generator=torch.Generator().manual_seed(0)).to(self.device)
 
     def _count_changes(self) -> int:
         return sum(weight._version for weight in self.parameters.values())
@@ -234,7 +237,7 @@ class Network:
     def _treats_images_apart(self) -> bool:
         """Whether an image's logits are the same in any company. A model may do as it likes with its batch."""
         assert self.image_shape is not None
-        first, second = torch.rand(2, *self.image_shape, generator=torch.Generator().manual_seed(0))
+        first, second = self._trial_images(self.image_shape)
         with torch.no_grad():
             return torch.equal(*(self(torch.stack([first, other])).logits[0] for other in (second, 3 * second - 2)))
 
